@@ -14,6 +14,7 @@ from sparkgpu.kernel.offline import planned, to_ptx
 from sparkgpu.testing import check_compiles
 from tests.kernel import test_language
 from tests.kernel.harness import Cells, bound
+from tests.kernel.kernels import kernel_of
 
 pytest.importorskip("numba_cuda")
 
@@ -69,6 +70,11 @@ def test_dtypes_and_reductions(dtype):
     assert "st.global.v" in to_ptx(planned(call, np.dtype(dtype)))
     call, _ = bound(lambda a, x, y: (x % 3, a[y, x, 0]), cells, reduce=Reduce("sum", 3))
     assert re.search("atom|red", to_ptx(planned(call)))
+
+
+def test_an_item_is_read_again_after_a_store_whose_index_counts_down():
+    kernel = kernel_of("s = np.zeros(6)\ns[1] = v\ns[5 - 2 * (x % 3)] = 9\nreturn s[1]")
+    assert "ld.local" in check_compiles(kernel, IMAGE)
 
 
 def test_the_copy_kernel():

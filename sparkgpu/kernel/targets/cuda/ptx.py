@@ -78,6 +78,12 @@ class _CudaNumbers(Numbers):
         # NVVM widens a stride ahead of a loop, and then multiplies in 64 bits inside it.
         return self._assembly("mul.wide.s32 $0, $1, $2;", "=l,r,r", I64, [left, right])
 
+    def local_index(self, index: Value, count: int) -> Value:
+        # NVVM takes the factor in a 32-bit `5 - 2 * k` for positive, and so moves accesses to the
+        # items below 5 past this one. A mask changes no valid index, and hides its terms.
+        mask = (1 << (count - 1).bit_length()) - 1
+        return self.ir.and_(self.resize(index, I64), I64(mask))
+
     def register(self, name: str) -> Value:
         return self.external(f"llvm.nvvm.read.ptx.sreg.{name}", I32, [])
 

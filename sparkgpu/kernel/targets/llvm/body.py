@@ -149,7 +149,8 @@ class Body:
                 ir.branch(self._done)
             return None
         if node.op in ("get", "put"):
-            at = ir.gep(self._scratch[node.data], [I64(0), self.numbers.resize(values[0], I64)])
+            index = self.numbers.local_index(values[0], self.program.scratch[node.data][1])
+            at = ir.gep(self._scratch[node.data], [I64(0), index])
             if node.op == "get":
                 return self.numbers.convert(ir.load(at), type_of(node))
             return ir.store(self.numbers.convert(values[1], at.type.pointee), at)

@@ -80,6 +80,10 @@ class Numbers(ABC):
         entry.position_at_start(entry.block)
         return entry.alloca(kind if count is None else ll.ArrayType(kind, count))
 
+    def local_index(self, index: Value, count: int) -> Value:
+        """Return, in 64 bits, an index that lies within a `local` of ``count`` items."""
+        return self.resize(index, I64)
+
     def pointer(self, address: Value, kind: Any) -> Value:
         """Return a byte address as a pointer to device memory."""
         return self.ir.inttoptr(address, ll.PointerType(kind, self.address_space))
