@@ -136,7 +136,7 @@ class Measure(Operation):
     ) -> list[Totals]:
         found, measure = [], functools.partial(_measured, self._requests)
 
-        def work(_: int, part: Box) -> None:
+        def work(part: Box) -> None:
             session.check()
             cut = part.slices(slab)
             found.append(measure(part, labels[cut], None if intensity is None else intensity[cut]))

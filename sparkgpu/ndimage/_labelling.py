@@ -171,7 +171,7 @@ class Label(Operation):
             counts[piece] = np.diff(highest, prepend=0).astype(np.int64)
             return found
 
-        def in_place(_: int, piece: Box) -> None:
+        def in_place(piece: Box) -> None:
             window(target, piece).numpy()[...] = label(window(field, piece).numpy(), piece)
 
         if device.on_host:

@@ -11,6 +11,7 @@ from scipy import ndimage
 from benchmarks.kernels import blur
 from sparkgpu import vkernel
 from sparkgpu.kernel import Field, open_device
+from sparkgpu.kernel.targets import copy_table
 from sparkgpu.kernel.targets.cuda import copies
 from tests.kernel.harness import device, run
 
@@ -95,9 +96,8 @@ def test_the_gpus_copy_kernel_copies_any_strides(seed):
         pairs.append(
             (source, np.zeros([n + 1 for n in source.shape], dtype)[(np.s_[1:],) * source.ndim])
         )
-    table, blocks = copies.describe(
-        [[Field.over(a, (0,) * a.ndim) for a in pair] for pair in pairs]
-    )
+    table = copy_table.describe([[Field.over(a, (0,) * a.ndim) for a in pair] for pair in pairs])
+    blocks = copies.deal_blocks(table)
     cuda = type("Indices", (), {"blockIdx": type("B", (), {}), "threadIdx": type("T", (), {})})
     kernel = copies.make_kernel(cuda)
     for cuda.blockIdx.x, cuda.threadIdx.x in np.ndindex(blocks, copies.THREADS):

@@ -1,6 +1,7 @@
 """The host's threads: shared copies, failures, and launches that are cut anywhere."""
 
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -20,23 +21,33 @@ def pool():
 
 
 def test_shared_copies_of_any_strides_equal_numpy(pool, monkeypatch):
-    monkeypatch.setattr(workers, "_SHARED_BYTES", 0)
-    monkeypatch.setattr(workers, "_LEAST_PART_BYTES", 1)
+    monkeypatch.setattr(workers, "_SHARE_BYTES", 1)
     rng = np.random.default_rng(0)
-    for _ in range(200):
+    for _ in range(300):
         pairs, expected, wholes = [], [], []
         for _ in range(rng.integers(1, 4)):
-            shape = tuple(rng.integers(0, 9, rng.integers(0, 4)))
-            index = (*(slice(None, None, rng.choice([1, -1, 2, 7])) for _ in shape), ...)
-            wholes.append(np.zeros(shape))
+            dtype = rng.choice(["u1", "i2", "f4", "f8", "c16"])
+            shape = tuple(rng.choice([0, 1, 2, 3, 5, 8], rng.integers(0, 6)))
+            shape += (90,) * rng.integers(2)
+            index = (*(slice(None, None, rng.choice([1, 1, -1, 2, 7])) for _ in shape), ...)
+            wholes.append(np.zeros(shape, dtype))
             target = wholes[-1][index]
-            source = rng.random([n if rng.random() < 0.8 else 1 for n in target.shape][::-1]).T
+            sizes = [n if rng.random() < 0.8 else 1 for n in target.shape]
+            source = np.array(rng.integers(1, 99, sizes), dtype, order=rng.choice(["C", "F"]))
             pairs.append((np.broadcast_to(source, target.shape), target))
-            expected.append(np.zeros(shape))
+            expected.append(np.zeros(shape, dtype))
             expected[-1][index] = source
         pool.copier(pairs)()
         for whole, wanted in zip(wholes, expected, strict=True):
             np.testing.assert_array_equal(whole, wanted)
+
+
+@pytest.mark.parametrize("dtype", [[("a", ">f4")], [("pad", "u1"), ("a", "f4")]])
+def test_a_large_copy_from_swapped_or_unaligned_cells(pool, dtype):
+    source, target = np.zeros(1 << 20, dtype)["a"], np.zeros(1 << 20, "f4")
+    source[:] = np.arange(len(source))
+    pool.copier([(source, target)])()
+    np.testing.assert_array_equal(target, source)
 
 
 def test_a_strided_face_costs_its_cache_lines():
@@ -46,25 +57,40 @@ def test_a_strided_face_costs_its_cache_lines():
     assert workers._touched(volume[::-1, 0]) == 50 * 70 * 4
 
 
+def test_every_thread_works_and_a_task_may_use_the_pool(pool):
+    together, seen = threading.Barrier(3, timeout=60), []
+
+    def task(item):
+        together.wait()
+        pool.run(seen.append, [item, item + 3])
+
+    pool.run(task, range(3))
+    assert sorted(seen) == list(range(6))
+
+
 @pytest.mark.parametrize("failing", [0, 1, 2])
-def test_a_failure_waits_for_the_items_in_hand_and_starts_no_more(failing):
+def test_a_failure_waits_for_the_items_in_hand_and_abandons_the_rest(pool, failing):
     together, ended = threading.Barrier(3, timeout=60), []
 
-    def task(worker, item):
-        together.wait()
-        if worker == failing:
+    def task(item):
+        if item < 3:
+            together.wait()
+        if item == failing:
             raise KeyError(item)
-        while batch._items:
-            threading.Event().wait(0.001)
-        ended.append(worker)
+        time.sleep(0.05)
+        ended.append(item)
 
-    batch = workers._Batch(task, range(100))
-    others = [threading.Thread(target=batch.assist, args=(worker,)) for worker in (1, 2)]
-    for thread in others:
-        thread.start()
     with pytest.raises(KeyError):
-        batch.lead()
-    assert sorted([*ended, failing]) == [0, 1, 2]
+        pool.run(task, range(5000))
+    assert {*ended, failing} >= {0, 1, 2}
+    assert len(ended) < 4000
+
+
+def test_jobs_in_quick_succession_do_each_piece_once(pool):
+    for count in np.random.default_rng(2).integers(0, 6, 2000):
+        seen = []
+        pool.run(seen.append, range(count))
+        assert sorted(seen) == list(range(count))
 
 
 @vkernel

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import platform
 import time
@@ -24,6 +23,8 @@ _INSTRUCTIONS = {"fma", "sqrt", "fabs", "floor", "ceil", "trunc", "rint", "copys
 _INTRINSICS = {"fmin": "minnum", "fmax": "maxnum"} | {name: name for name in _INSTRUCTIONS}
 # Less work than this, in operations, is not worth waking other threads for.
 _SHARED_WORK = 400_000
+# A piece is at most this many times as much, since a launch is cancelled between pieces.
+_LONGEST_PIECE = 500
 _STUB = "def {name}(slots, start, stop, worker):\n    body(slots, start, stop, worker)\n"
 
 
@@ -155,6 +156,18 @@ def _define(module: ll.Module, launch: Launch) -> ll.Function:
     return function
 
 
+def _ends(launch: Launch, threads: int) -> list[int]:
+    """Cut a launch's groups into pieces. The last are short, so that the threads end together."""
+    facts, groups = profile(launch.program), launch.groups
+    work = max(launch.cells * (facts.cost + 1) * (256 if facts.loops else 1), 1)
+    least = max(groups * _SHARED_WORK // work, 1)
+    most = min(groups // (4 * threads), least * _LONGEST_PIECE)
+    ends = [0]
+    while (left := groups - ends[-1]) >= 2 * least:
+        ends.append(ends[-1] + max(min(left // (2 * threads), most), least))
+    return [*ends, groups]
+
+
 class CpuDevice(HostDevice):
     """Numba on CPU threads."""
 
@@ -202,25 +215,15 @@ class CpuDevice(HostDevice):
         identity = cache.identity_of(launch)
         if identity not in self._compiled:
             self._compiled[identity] = self._compile(launch)
-        function, slots = self._compiled[identity].ctypes, launch.packed()
-        facts, threads = profile(launch.program), self.workers.threads
-        work = launch.cells * (facts.cost + 1) * (256 if facts.loops else 1)
-        count = min(
-            launch.groups, work // _SHARED_WORK, max(threads * 4, work // (500 * _SHARED_WORK))
-        )
-        count = max(count, 1)
-        ends = [launch.groups * k // count for k in range(count + 1)]
-        ranges, address = list(itertools.pairwise(ends)), slots.ctypes.data
-
-        def piece(worker: int, groups: tuple[int, int]) -> None:
-            self.check()
-            function(address, *groups, worker)
+        compiled, slots = self._compiled[identity], launch.packed()
+        ends, address = _ends(launch, self.workers.threads), slots.ctypes.data
+        function, job = compiled.ctypes, self.workers.job(compiled.address, address, ends)
 
         def run(step: int = 0) -> None:
             slots[0] = step
-            if count == 1:
-                function(address, 0, launch.groups, 0)
+            if len(ends) == 2:
+                function(address, *ends, 0)
             else:
-                self.workers.run(piece, ranges)
+                self.workers.perform(job, self.check)
 
         return run

@@ -21,7 +21,7 @@ from cuda.bindings import driver, nvjitlink
 from sparkgpu.errors import ClusterError
 from sparkgpu.geometry.boxes import Box
 from sparkgpu.kernel.fields import Field
-from sparkgpu.kernel.targets import cache
+from sparkgpu.kernel.targets import cache, copy_table
 from sparkgpu.kernel.targets.cuda import copies
 from sparkgpu.kernel.targets.device import Device
 from sparkgpu.kernel.targets.lanes import profile
@@ -153,7 +153,8 @@ class CudaDevice(Device):
         return address
 
     def _copier(self, pairs: Sequence[tuple[Field, Field]]) -> Callable[[], None]:
-        table, blocks = copies.describe(pairs)
+        table = copy_table.describe(pairs)
+        blocks = copies.deal_blocks(table)
         if not blocks:
             return lambda: None
         function = self._function("copies", lambda ptx: ptx.copies_to_ptx(self._cc), counted=False)

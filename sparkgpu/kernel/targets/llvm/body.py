@@ -8,6 +8,7 @@ from typing import Any
 
 from sparkgpu.kernel.ir import Block, If, Jump, Kind, Label, Loop, Node, Statement
 from sparkgpu.kernel.targets.launch import Launch, checked_axes, digit_axes, row_axis
+from sparkgpu.kernel.targets.llvm import loops
 from sparkgpu.kernel.targets.llvm.memory import Memory
 from sparkgpu.kernel.targets.llvm.numbers import F32, F64, I1, I64, Numbers, Value, type_of
 from sparkgpu.kernel.targets.llvm.values import Lane, Values
@@ -37,21 +38,9 @@ class Body:
     def counting(
         self, start: Value, stop: Value, step: Value, tag: Callable[[Any], None] | None = None
     ) -> Iterator[Value]:
-        """Enclose the body of a loop. ``tag`` is given the branch that goes round again."""
-        ir = self.ir
-        with ir.if_then(ir.icmp_signed("<", start, stop)), self.v.scope():
-            before, again, done = ir.block, ir.append_basic_block(), ir.append_basic_block()
-            ir.branch(again)
-            ir.position_at_end(again)
-            index = ir.phi(start.type)
+        """Enclose the body of a loop, whose values are not used after it."""
+        with loops.counting(self.ir, start, stop, step, tag) as index, self.v.scope():
             yield index
-            following = ir.add(index, step, flags=["nsw"])
-            index.add_incoming(start, before)
-            index.add_incoming(following, ir.block)
-            branch = ir.cbranch(ir.icmp_signed("<", following, stop), again, done)
-            if tag:
-                tag(branch)
-            ir.position_at_end(done)
 
     def group_position(self, group: Value) -> list[Value]:
         """Return where a group of threads lies along each axis, given its number."""
