@@ -106,7 +106,8 @@ class Mailbox:
             with self._changed:
                 self._writers -= 1
                 message.missing -= filled
-                self._changed.notify_all()
+                if not message.missing or self.failure is not None:
+                    self._changed.notify_all()
 
     def collect(self, receive: Receive) -> memoryview:
         """Wait for a receive's message, and copy it over if it came early."""

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import os
 import queue
 import threading
@@ -27,8 +28,9 @@ from sparkgpu.sidecar.threads import spawn
 from sparkgpu.sidecar.wire import Connection
 
 INLINE_BYTES = 1 << 20
-# One connection moves only as much as one core can copy, so even a halo is spread over all lanes.
-_STRIPE_BYTES = 1 << 19
+# One connection moves only as much as one core can copy, but each stripe costs as long as it takes
+# to copy this much. So the best number of stripes is the square root of a message's size in these.
+_STRIPE_BYTES = 1 << 20
 _STRIPE_LANES = max(2, min(8, os.cpu_count() or 1))
 
 Stripe = tuple[int, int, int]
@@ -185,7 +187,7 @@ class Mesh:
             self.mailbox.fill(message, start, stop, connection.read_into)
 
     def _accept(self, peer: int, number: int, message: Message) -> None:
-        count = max(1, min(_STRIPE_LANES, message.size // _STRIPE_BYTES))
+        count = max(1, min(_STRIPE_LANES, math.isqrt(message.size // _STRIPE_BYTES)))
         edges = [message.size * part // count for part in range(count + 1)]
         stripes = [
             (1 + next(self._turns) % _STRIPE_LANES, start, stop)

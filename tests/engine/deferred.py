@@ -1,6 +1,7 @@
 """A CPU device that queues its work as a GPU does, and runs it as late as it may."""
 
 import collections
+import ctypes
 import functools
 
 from sparkgpu.kernel.targets.cpu import CpuDevice
@@ -14,6 +15,7 @@ class DeferredDevice(CpuDevice):
     def __init__(self, kind, threads):
         super().__init__(threads)
         self._queue, self._done = collections.deque(), 0
+        self.relay, self.relayed = self, 0
 
     def prepare(self, launch):
         run = super().prepare(launch)
@@ -31,6 +33,20 @@ class DeferredDevice(CpuDevice):
             self._done += 1
             self._queue.popleft()()
         self.check = check
+
+    def fetch(self, address, host):
+        ready = self.mark()
+
+        def wait():
+            ready()
+            ctypes.memmove(host.ctypes.data, address, host.nbytes)
+
+        return wait
+
+    def deliver(self, host, address):
+        """As early as it may, so that it spoils what queued work has yet to read there."""
+        self.relayed += 1
+        ctypes.memmove(address, host.ctypes.data, host.nbytes)
 
     def upload(self, source, target):
         self.synchronize()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from sparkgpu.sidecar.engine import exchange, resident_stepper
+from sparkgpu.sidecar.engine import resident_stepper, trade
 from tests.engine.deferred import DeferredDevice
 from tests.engine.kernels import assert_close, diffused, heat2, noise, summed, window_sum
 
@@ -18,14 +18,30 @@ def lagging(monkeypatch):
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("mode", ["nearest", "wrap"])
 def test_steps_overlap_their_exchange(local, monkeypatch, quick_bytes, fused, mode):
-    monkeypatch.setattr(exchange, "_QUICK_BYTES", quick_bytes)
+    monkeypatch.setattr(trade, "_QUICK_BYTES", quick_bytes)
     vc, array = local(4), noise(40, 50)
     vc._runner.fuse_steps = fused
     v = vc.parallelize(array, chunks=(10, 25))
     for steps in (1, 2, 75):
         v = v.iterate(heat2, 0.1, steps=steps, mode=mode)
     assert_close(v.collect(), diffused(array, 0.1, 78, mode))
-    assert all(isinstance(s.store.device, DeferredDevice) for s in vc._fleet.states.values())
+    for state in vc._fleet.states.values():
+        assert (state.store.device.relayed > 0) == (quick_bytes == 0)
+    del v
+    vc.parallelize(array).sum()
+    assert vc.stats()["device_bytes"] < 2 * array.nbytes
+
+
+def test_steps_do_without_the_relay_where_it_has_no_memory(local, monkeypatch):
+    monkeypatch.setattr(trade, "_QUICK_BYTES", 0)
+    vc, array = local(2), noise(40, 50)
+    pool, asked = vc._fleet.states["0"].store.pool, []
+    take = pool.take
+    monkeypatch.setattr(pool, "take", lambda n: asked.append(n) if n == 208 else take(n))
+    found = vc.parallelize(array, chunks=(20, 50)).iterate(heat2, 0.1, steps=9).collect()
+    assert_close(found, diffused(array, 0.1, 9))
+    assert asked
+    assert [state.store.device.relayed for state in vc._fleet.states.values()] == [0, 8]
 
 
 def test_a_chain_of_exchanges(local):

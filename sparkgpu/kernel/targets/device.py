@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,16 @@ if TYPE_CHECKING:
 
 Prepared = TypeVar("Prepared")
 _REMEMBERED = 256
+
+
+class Relay(Protocol):
+    """Copies between `Device.staging` memory and the device that do not hold up its work."""
+
+    def fetch(self, address: int, host: np.ndarray) -> Callable[[], None]:
+        """Copy bytes out once the work asked for so far is done. Return a wait for them."""
+
+    def deliver(self, host: np.ndarray, address: int) -> None:
+        """Copy bytes in at once, before any later work. No unfinished work may use `address`."""
 
 
 class Device(ABC):
@@ -35,6 +45,8 @@ class Device(ABC):
         Whether `Field.numpy` works on this device's fields.
     echoes : bool
         Whether a launch can be given an `Echo`.
+    relay : Relay or None
+        Present where bytes can cross to and from the host while kernels run.
     workers : Workers
         The host's threads, also beside a GPU.
     note : str or None
@@ -51,6 +63,7 @@ class Device(ABC):
     name: str
     on_host: bool
     echoes: bool = False
+    relay: Relay | None = None
     workers: Workers
     note: str | None = None
     compilations: int = 0

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from sparkgpu.geometry.boxes import Box
 from sparkgpu.geometry.tiling import Tiling
-from sparkgpu.sidecar.engine.exchange import Exchange, Order, copy_pair, fill_pair
+from sparkgpu.sidecar.engine.copies import copy_pair, fill_pair
+from sparkgpu.sidecar.engine.exchange import Exchange, Order
 from sparkgpu.sidecar.engine.operations import BoxOperation, Need, window
 from sparkgpu.sidecar.engine.store import Tile
 

@@ -11,7 +11,7 @@ import numpy as np
 from sparkgpu.geometry.boxes import Box
 from sparkgpu.kernel.call import Call
 from sparkgpu.kernel.fields import Access, Field
-from sparkgpu.sidecar.engine.exchange import fill_pair
+from sparkgpu.sidecar.engine.copies import fill_pair
 from sparkgpu.sidecar.engine.operations import Form, window
 from sparkgpu.sidecar.engine.store import Tile
 

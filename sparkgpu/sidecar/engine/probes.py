@@ -10,7 +10,7 @@ import numpy as np
 
 from sparkgpu.geometry.boxes import Box
 from sparkgpu.kernel.fields import Field
-from sparkgpu.sidecar.engine.exchange import Pair
+from sparkgpu.sidecar.engine.copies import Pair
 from sparkgpu.sidecar.engine.operations import Array, Form
 
 if TYPE_CHECKING:

@@ -11,12 +11,14 @@ from sparkgpu.geometry.borders import Piece
 from sparkgpu.geometry.boxes import Box
 from sparkgpu.halo._routes import interior, row_ends
 from sparkgpu.kernel.fields import Echo
-from sparkgpu.sidecar.engine.exchange import Exchange, Order, Trade
+from sparkgpu.sidecar.engine.exchange import Exchange, Order
 from sparkgpu.sidecar.engine.gather import is_modest
 from sparkgpu.sidecar.engine.mapping import Stencil
+from sparkgpu.sidecar.engine.memory import Buffer
 from sparkgpu.sidecar.engine.operations import Array, Need, box_of, window
 from sparkgpu.sidecar.engine.probes import Recorder
 from sparkgpu.sidecar.engine.store import Tile, layout
+from sparkgpu.sidecar.engine.trade import Trade
 
 if TYPE_CHECKING:
     from sparkgpu.sidecar.engine.session import Session
@@ -84,6 +86,7 @@ class ResidentStepper:
             if need.mode == "constant":
                 session.constant(need.array, need.cval)
         self._buffers: list[dict[Box, Tile]] = [{} for _ in self._forms]
+        self._twins: dict[tuple[str, int], Buffer | None] = {}
         cleanup.callback(self._release)
         for index, array in enumerate(inputs[:count]):
             self._allocate(index)
@@ -127,8 +130,7 @@ class ResidentStepper:
         for launch in edges:
             launch(number)
         if trades:
-            trade.pack()
-            packed = device.mark()
+            packed = trade.pack()
             # A GPU works on the interior while the host sends. On the host it is the other way.
             if device.on_host:
                 packed()
@@ -152,6 +154,7 @@ class ResidentStepper:
 
     def finish(self) -> None:
         session = self._session
+        self._release_twins()
         for index in set(range(len(self._forms))) - set(self._state):
             self._release_buffer(index)
         for output, index in zip(self._outputs, self._state, strict=True):
@@ -174,7 +177,20 @@ class ResidentStepper:
             room = _room(form, self._needs(box)[: len(self._outputs)])
             self._buffers[index][box] = self._session.store.new_tile(form, box, room)
 
+    def _twin(self, direction: str, nbytes: int) -> int | None:
+        """Find memory for the relay, if that displaces nothing."""
+        if (direction, nbytes) not in self._twins:
+            self._twins[direction, nbytes] = self._session.store.pool.take(nbytes)
+        buffer = self._twins[direction, nbytes]
+        return buffer.address if buffer else None
+
+    def _release_twins(self) -> None:
+        while self._twins:
+            if buffer := self._twins.popitem()[1]:
+                self._session.store.pool.give(buffer)
+
     def _release(self) -> None:
+        self._release_twins()
         for index in range(len(self._forms)):
             self._release_buffer(index)
 
@@ -252,7 +268,7 @@ class ResidentStepper:
             if inner:
                 interiors.append(stencil.launcher(self._session, inner, fields, computed, echoes))
         gather = self._session.device.copier(probes) if probes else lambda: None
-        trades = exchange.prepare("even"), exchange.prepare("odd")
+        trades = exchange.prepare("even", self._twin), exchange.prepare("odd", self._twin)
         return _Prepared(following, edges, interiors, trades, gather)
 
 

@@ -13,7 +13,7 @@ from sparkgpu.geometry.borders import pieces
 from sparkgpu.geometry.boxes import Box
 from sparkgpu.halo._routes import parcels, routes
 from sparkgpu.kernel.fields import Field
-from sparkgpu.sidecar.engine.exchange import copy_pair, fill_pair
+from sparkgpu.sidecar.engine.copies import copy_pair, fill_pair
 from sparkgpu.sidecar.engine.gather import Held, tile_for
 from sparkgpu.sidecar.engine.mapping import Stencil
 from sparkgpu.sidecar.engine.operations import Array, Need, Widths

@@ -1,7 +1,7 @@
 """A GPU's memory, copies and launches, through NVIDIA's bindings to the driver.
 
-All work goes to the default stream of the primary context, so it is ordered with that of Numba,
-CuPy and cuBLAS in the same process.
+All work but the relay's goes to the default stream of the primary context, so it is ordered with
+that of Numba, CuPy and cuBLAS in the same process.
 """
 
 from __future__ import annotations
@@ -18,11 +18,11 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver, nvjitlink
 
-from sparkgpu.errors import ClusterError
 from sparkgpu.geometry.boxes import Box
 from sparkgpu.kernel.fields import Field
 from sparkgpu.kernel.targets import cache, copy_table
 from sparkgpu.kernel.targets.cuda import copies
+from sparkgpu.kernel.targets.cuda.streams import Events, SideStream, checked
 from sparkgpu.kernel.targets.device import Device
 from sparkgpu.kernel.targets.lanes import profile
 from sparkgpu.kernel.targets.launch import MOST_ARGUMENTS, Launch
@@ -33,15 +33,6 @@ _KEPT_BYTES = 1 << 20
 _TRANSFER_BYTES = 32 << 20
 _REDUCING_BLOCKS_PER_PROCESSOR = 32
 _Attribute = driver.CUdevice_attribute
-
-
-def _checked(outcome: tuple[Any, ...]) -> Any:
-    status = outcome[0]
-    if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-        raise MemoryError("the GPU is out of memory")
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise ClusterError(f"the GPU reported {status.name}; close the Context and start another")
-    return outcome[1] if len(outcome) > 1 else None
 
 
 def assemble(ptx: str, cc: tuple[int, int]) -> bytes:
@@ -65,10 +56,10 @@ class CudaDevice(Device):
 
     def __init__(self, threads: int) -> None:
         super().__init__()
-        _checked(driver.cuInit(0))
-        self._device = _checked(driver.cuDeviceGet(0))
-        _checked(driver.cuCtxSetCurrent(_checked(driver.cuDevicePrimaryCtxRetain(self._device))))
-        self.name = _checked(driver.cuDeviceGetName(128, self._device)).partition(b"\0")[0].decode()
+        checked(driver.cuInit(0))
+        self._device = checked(driver.cuDeviceGet(0))
+        checked(driver.cuCtxSetCurrent(checked(driver.cuDevicePrimaryCtxRetain(self._device))))
+        self.name = checked(driver.cuDeviceGetName(128, self._device)).partition(b"\0")[0].decode()
         self._cc = (
             self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
             self._attribute(_Attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR),
@@ -77,27 +68,28 @@ class CudaDevice(Device):
         self.workers = Workers(threads)
         self._sizes: dict[int, int] = {}
         self._spare: dict[int, list[int]] = defaultdict(list)
-        self._events: list[Any] = []
+        self._events = Events()
+        self.relay: SideStream = SideStream(self._events)
         self._functions: dict[Any, Any] = {}
         self._transfer: list[np.ndarray] = []
 
     def _attribute(self, which: Any) -> int:
-        return int(_checked(driver.cuDeviceGetAttribute(which, self._device)))
+        return int(checked(driver.cuDeviceGetAttribute(which, self._device)))
 
     def free_memory(self) -> int:
-        return int(_checked(driver.cuMemGetInfo()))
+        return int(checked(driver.cuMemGetInfo()))
 
     def allocate(self, nbytes: int) -> int:
         size = max(1 << (nbytes - 1).bit_length(), 512) if nbytes <= _KEPT_BYTES else nbytes
         if size <= _KEPT_BYTES and self._spare[size]:
             return self._spare[size].pop()
-        address = int(_checked(driver.cuMemAlloc(size)))
+        address = int(checked(driver.cuMemAlloc(size)))
         self._sizes[address] = size
         return address
 
     def zeros(self, nbytes: int) -> int:
         address = self.allocate(nbytes)
-        _checked(driver.cuMemsetD8Async(address, 0, nbytes, 0))
+        checked(driver.cuMemsetD8Async(address, 0, nbytes, 0))
         return address
 
     def release(self, address: int) -> None:
@@ -106,11 +98,11 @@ class CudaDevice(Device):
             self._spare[size].append(address)
         elif size is not None:
             self.synchronize()
-            _checked(driver.cuMemFree(address))
+            checked(driver.cuMemFree(address))
             del self._sizes[address]
 
     def staging(self, nbytes: int) -> np.ndarray:
-        address = int(_checked(driver.cuMemAllocHost(max(nbytes, 1))))
+        address = int(checked(driver.cuMemAllocHost(max(nbytes, 1))))
         memory: Any = (ctypes.c_uint8 * nbytes).from_address(address)
         weakref.finalize(memory, driver.cuMemFreeHost, address).atexit = False
         return np.frombuffer(memory, np.uint8)
@@ -148,7 +140,7 @@ class CudaDevice(Device):
     def _constant(self, array: np.ndarray, owner: Any) -> int:
         """Put a small array on the device for as long as its owner lives."""
         address = self.allocate(array.nbytes)
-        _checked(driver.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, 0))
+        checked(driver.cuMemcpyHtoDAsync(address, array.ctypes.data, array.nbytes, 0))
         weakref.finalize(owner, self._spare[self._sizes[address]].append, address).atexit = False
         return address
 
@@ -169,7 +161,7 @@ class CudaDevice(Device):
         fixed = function, blocks, 1, 1, *threads, 1, 0, driver.CUstream(0), pointers.ctypes.data, 0
 
         def launch(kept: object = (arguments, pointers)) -> None:
-            _checked(driver.cuLaunchKernel(*fixed))
+            checked(driver.cuLaunchKernel(*fixed))
 
         return launch
 
@@ -192,8 +184,8 @@ class CudaDevice(Device):
             if counted:
                 self.count_compilation(started)
         entry, _, code = stored.partition(b"\n")
-        module = _checked(driver.cuModuleLoadData(code))
-        self._functions[identity] = _checked(driver.cuModuleGetFunction(module, entry))
+        module = checked(driver.cuModuleLoadData(code))
+        self._functions[identity] = checked(driver.cuModuleGetFunction(module, entry))
         return self._functions[identity]
 
     def prepare(self, launch: Launch) -> Callable[[int], None]:
@@ -226,19 +218,15 @@ class CudaDevice(Device):
         self._launcher(function, blocks, (threads, 1), np.array(words, np.int64))()
 
     def mark(self) -> Callable[[], None]:
-        flags = driver.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
-        event = self._events.pop() if self._events else _checked(driver.cuEventCreate(flags))
-        _checked(driver.cuEventRecord(event, 0))
+        return self._events.mark(0)
 
-        def wait() -> None:
-            _checked(driver.cuEventSynchronize(event))
-
-        weakref.finalize(wait, self._events.append, event).atexit = False
-        return wait
+    def synchronize(self) -> None:
+        checked(driver.cuCtxSynchronize())
 
     def close(self) -> None:
         self.workers.close()
         driver.cuCtxSynchronize()
+        self.relay.close()
         self._transfer, self._spare = [], defaultdict(list)
         while self._sizes:
             driver.cuMemFree(self._sizes.popitem()[0])
