@@ -70,13 +70,15 @@ def shared_gpu(bench, count, side):
     found = {"job": bench.wall(tiny.sum, 5), "step": heat_per_step(bench, vc, side)}
     u = noise(vc, (side,) * 3, side // 2).persist()
     before = vc.stats()["halo_bytes"]
-    u.iterate(heat, RATE, steps=100).persist()
+    stepped = u.iterate(heat, RATE, steps=100).persist()
     found["bytes"] = (vc.stats()["halo_bytes"] - before) / 100
+    found["answer"] = (stepped * u).sum()
     if count == 2:  # arrays that are all halo give the cost of a message, and of its bytes
-        thin = noise(vc, (4, side, side), (2, side, side)).persist()
+        thin = noise(vc, (4, 2 * side, 3 * side), (2, 2 * side, 3 * side)).persist()  # six faces
+        vc._runner.fuse_steps = False
         for name, array in (("latency", tiny), ("transfer", thin)):
-            seconds = per_step(bench, lambda n, a=array: [a.iterate(heat, RATE, steps=n)], 400)
-            found[name] = seconds - found["job"] / 400
+            seconds = per_step(bench, lambda n, a=array: [a.iterate(heat, RATE, steps=n)], 200)
+            found[name] = seconds - found["job"] / 200
     return found
 
 
@@ -85,6 +87,7 @@ def sidecars(bench):
     side = bench.size(1024, 32)
     runs = {count: shared_gpu(bench, count, side) for count in bench.size((1, 2, 4), (1, 2))}
     one, two, face = runs[1], runs[2], 4 * side**2
+    bench.check([run["answer"] for run in runs.values()], [one["answer"]] * len(runs), 0)
     work = "`heat`, 1024³, two sidecars on one GPU"
     bench.report(
         f"{work}, a step of 1,000", two["step"], "one sidecar", one["step"], target=1 / 1.3
@@ -94,7 +97,7 @@ def sidecars(bench):
     )
 
     compute = one["step"] - one["job"] / STEPS
-    latency, rate = max(two["latency"], 0), face / max(two["transfer"] - two["latency"], 1e-9)
+    latency, rate = max(two["latency"], 0), 6 * face / max(two["transfer"] - two["latency"], 1e-9)
     growth, base = np.polyfit(list(runs), [run["job"] for run in runs.values()], 1)
     growth = max(growth, 0)
     for name, value, unit in [

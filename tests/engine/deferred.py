@@ -15,7 +15,7 @@ class DeferredDevice(CpuDevice):
     def __init__(self, kind, threads):
         super().__init__(threads)
         self._queue, self._done = collections.deque(), 0
-        self.relay, self.relayed = self, 0
+        self.relay = self
 
     def prepare(self, launch):
         run = super().prepare(launch)
@@ -45,7 +45,6 @@ class DeferredDevice(CpuDevice):
 
     def deliver(self, host, address):
         """As early as it may, so that it spoils what queued work has yet to read there."""
-        self.relayed += 1
         ctypes.memmove(address, host.ctypes.data, host.nbytes)
 
     def upload(self, source, target):
