@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import statistics
 import sys
@@ -69,6 +70,7 @@ class Bench:
         conf = SparkConf().setMaster(self.master).set("spark.driver.memory", "8g")
         sc = SparkContext(conf=conf.set("spark.ui.showConsoleProgress", "false"))
         sc.setLogLevel("ERROR")
+        atexit.register(sc.stop)  # or a local cluster keeps replacing executors as it goes down
         return sc
 
     def size(self, full: T, small: T) -> T:
