@@ -77,6 +77,25 @@ def test_an_item_is_read_again_after_a_store_whose_index_counts_down():
     assert "ld.local" in check_compiles(kernel, IMAGE)
 
 
+@pytest.mark.parametrize("bits", [16, 32])
+def test_only_what_may_be_a_negation_is_hidden_from_a_maximum(bits):
+    from sparkgpu.kernel.targets.cuda.negations import hide_negations
+
+    plain = "ld.global.u32 %r1, [%rd1]; add.s32 %r2, %r1, 3; max.s32 %r3, %r1, %r2;"
+    negated = f"mov.b{bits} %r5, %r4; min.s{bits} %r6, %r1, %r5; sub.s{bits} %r4, 0, %r2;"
+    found = hide_negations(plain + negated)
+    assert found.startswith(plain)
+    assert f"add.s{bits} sum1, %r5, zero; min.s{bits} %r6, %r1, sum1;" in found
+
+
+def test_a_maximum_with_a_negation_is_guarded_and_assembles():
+    from sparkgpu.kernel.targets.cuda import device
+
+    ptx = check_compiles(kernel_of("return max(max(v, -a[y, x - 1]), x)"), IMAGE.astype("i2"))
+    assert "%ctaid.z" in ptx
+    assert device.assemble(ptx, (9, 0)).startswith(b"\x7fELF")
+
+
 def test_the_copy_kernel():
     from sparkgpu.kernel.targets.cuda import device, ptx
 

@@ -72,3 +72,14 @@ def test_a_random_kernel_does_what_python_does(seed):
     body = program(seed)
     kernel = kernel_of(body)
     np.testing.assert_array_equal(run(kernel, CELLS), by_plain_calls(kernel, CELLS), body)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "i2", "i4"])
+def test_nested_minima_and_maxima_keep_their_negations(dtype):
+    kernel = kernel_of(
+        "v, p, q = int(v), int(a[y, x // 2]), int(a[y // 2, x])\n"
+        "return max(v, -p, q), min(v, -q, p), max(p, abs(v)), min(q, -abs(p), -v)"
+    )
+    cells = (CELLS - 25).astype(dtype)
+    found = run(kernel, cells, halo="all")
+    np.testing.assert_array_equal(found, by_plain_calls(kernel, cells))

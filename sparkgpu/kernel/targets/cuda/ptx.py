@@ -12,6 +12,7 @@ from llvmlite import ir as ll
 
 from sparkgpu.errors import MissingDependencyError
 from sparkgpu.kernel.targets.cuda import INSTALL, copies
+from sparkgpu.kernel.targets.cuda.negations import hide_negations
 from sparkgpu.kernel.targets.lanes import profile
 from sparkgpu.kernel.targets.launch import MOST_ARGUMENTS, Launch
 from sparkgpu.kernel.targets.llvm.body import Body
@@ -133,7 +134,7 @@ def function_to_ptx(
     # numba-cuda asks the current GPU for its capability even when it is told one.
     dispatcher.get_current_device = lambda: type("Device", (), {"compute_capability": cc})
     try:
-        return str(cuda.compile_ptx(function, types(numba.types), cc=cc)[0])
+        return hide_negations(cuda.compile_ptx(function, types(numba.types), cc=cc)[0])
     finally:
         dispatcher.get_current_device = real
 
