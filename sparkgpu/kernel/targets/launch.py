@@ -32,11 +32,11 @@ _CPU_LANES = 16
 _MOST_ROWS = 4
 # Lanes are limited by the size of the code and by the registers that their live values take.
 _LANE_CODE = 6000
-_LANE_REGISTERS = 320
+_LANE_REGISTERS = 280
 _CROWDED_REGISTERS = 64
 # A volume's planes are visited in bands of this many cells, so that the band's neighbours in the
 # planes before are still in cache. On a GPU, narrower bands lose more to address translation.
-_BAND_CELLS = {"cuda": 2**19, "cpu": 2**15}
+_BAND_CELLS = {"cuda": 2**18, "cpu": 2**15}
 _LEAST_BAND_ROWS = 16
 
 Slots = dict[tuple[Any, ...], int]
@@ -200,7 +200,7 @@ def _with_lanes(
 
     def rows(most: int) -> int:
         useful = axis < last and not program.pointwise and shape[axis] >= _MOST_ROWS
-        return next(n for n in (_MOST_ROWS, 2, 1) if n <= max(most, 1)) if useful else 1
+        return min(max(most, 1), _MOST_ROWS) if useful else 1
 
     inputs, outputs = fields[: len(program.views)], fields[len(program.views) :]
     readings = tuple(
