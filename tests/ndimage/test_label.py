@@ -63,9 +63,11 @@ def test_the_gpu_method_in_the_simulator(simulator_vc, rng):
 
 def test_the_gpu_method_compiles_with_the_arguments_that_it_is_given():
     pytest.importorskip("numba_cuda")
+    from sparkgpu.kernel.targets.cuda.device import assemble
     from sparkgpu.ndimage._union_find import to_ptx
 
     ptx = to_ptx((8, 0))
     parameters = re.findall(r"\.param \.(\w+)", re.search(r"\.entry[^{]*", ptx)[0])
     assert parameters == ["u64"] * (3 * 7 + 8)
     assert ".f64" not in ptx
+    assert assemble(ptx, (8, 0)).startswith(b"\x7fELF")

@@ -12,7 +12,8 @@ import re
 from collections import defaultdict
 
 _INSTRUCTION = re.compile(r"([a-z]+)((?:\.\w+)+)\s+(%\w+|\{[^}]*\}),([^;]*);")
-_EXTREME = re.compile(r"\b(min|max)\.s(16|32)\s+(%\w+),\s*(\S+),\s*(\S+);")
+# This leaves out the atomic forms, as in `atom.global.min.s32`.
+_EXTREME = re.compile(r"(?<![.\w])(min|max)\.s(16|32)\s+(%\w+),\s*(\S+),\s*(\S+);")
 _REGISTER = re.compile(r"%\w+")
 _NEGATING = ("neg", "sub", "mul", "mad")
 # A negation cannot pass through these. A minimum's or a maximum's own operands are guarded.
