@@ -47,7 +47,7 @@ def test_iterators_and_random_numbers():
 def test_a_stencil_is_unrolled_with_wide_shared_loads_and_no_checks():
     ptx = check_compiles(blur, IMAGE, 6, 2.0)
     assert not re.search(r"\.f64|ex2|atom|\.local", ptx)
-    assert ptx.count("fma.rn.f32") == 16 * 13 * 13
+    assert ptx.count("fma.rn.f32") == 16 * 13 * 13 + (2 + 16 * 2)  # the rest divide by the norm
     assert ptx.count("ld.global.nc.v4.f32") == ptx.count("ld.global") <= 80
 
 

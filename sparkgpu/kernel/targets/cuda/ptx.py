@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir as ll
 
 from sparkgpu.errors import MissingDependencyError
-from sparkgpu.kernel.targets.cuda import INSTALL, copies
+from sparkgpu.kernel.targets.cuda import INSTALL, copies, division
 from sparkgpu.kernel.targets.cuda.negations import hide_negations
 from sparkgpu.kernel.targets.lanes import profile
 from sparkgpu.kernel.targets.launch import MOST_ARGUMENTS, Launch
@@ -60,6 +60,12 @@ class _CudaNumbers(Numbers):
         if self.fastmath and kind == F32 and op in _FAST:
             name = f"fast_{name}"
         return self.external(f"__nv_{name}", kind, values)
+
+    def quotients(self, pairs: Sequence[Sequence[Value]]) -> list[Value]:
+        if self.fastmath or pairs[0][0].type != F32 or len(pairs) < division.TOGETHER:
+            return super().quotients(pairs)
+        groups = (pairs[k : k + division.TOGETHER] for k in range(0, len(pairs), division.TOGETHER))
+        return [q for group in groups for q in division.quotients(self, self._assembly, group)]
 
     def truncate(self, value: Value, kind: Any, *, signed: bool = True) -> Value:
         source = "float" if value.type == F32 else "double"

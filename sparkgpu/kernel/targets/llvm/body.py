@@ -152,6 +152,11 @@ class Body:
                 alone = statement in v.divergence.divergent
                 for together in [[lane] for lane in lanes] if alone else [lanes]:
                     self._construct(statement, together)
+            elif statement.op == "div":
+                own = v.distinct(statement, lanes)
+                pairs = [[v.of(arg, lane) for arg in statement.args] for lane in own]
+                for lane, quotient in zip(own, self.numbers.quotients(pairs), strict=True):
+                    v.define(statement, lane, quotient)
             elif statement.op != "read":
                 for lane in lanes if statement.op == "store" else v.distinct(statement, lanes):
                     v.define(statement, lane, self._node(statement, lane))

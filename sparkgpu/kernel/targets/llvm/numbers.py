@@ -144,6 +144,10 @@ class Numbers(ABC):
             value = self.extreme("<", value, value.type(high))
         return self.resize(value, kind)
 
+    def quotients(self, pairs: Sequence[Sequence[Value]]) -> list[Value]:
+        """Divide floats, given the dividend and the divisor of each of a thread's lanes."""
+        return [self.real("div", pair) for pair in pairs]
+
     def _long_division(self, dividend: Value, divisor: Value) -> Value:
         """Divide 128-bit integers towards zero, a bit at a time: targets have no instruction."""
         ir, zero, one = self.ir, I128(0), I128(1)
