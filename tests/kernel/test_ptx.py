@@ -86,6 +86,7 @@ def test_only_what_may_be_a_negation_is_hidden_from_a_maximum(bits):
     found = hide_negations(plain + negated)
     assert found.startswith(plain)
     assert f"add.s{bits} sum1, %r5, zero; min.s{bits} %r6, %r1, sum1;" in found
+    assert "%ctaid.z" in hide_negations(plain.replace("global", "local"))
 
 
 def test_a_maximum_with_a_negation_is_guarded_and_assembles():

@@ -1,7 +1,11 @@
 """The host's threads: shared copies, failures, and launches that are cut anywhere."""
 
+import gc
+import subprocess
+import sys
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -91,6 +95,37 @@ def test_jobs_in_quick_succession_do_each_piece_once(pool):
         seen = []
         pool.run(seen.append, range(count))
         assert sorted(seen) == list(range(count))
+
+
+def test_a_task_is_freed_without_a_collection(pool):
+    cells = np.zeros(3)
+    alive = weakref.ref(cells)
+    gc.disable()
+    try:
+        pool.run(cells.fill, range(4))
+        del cells
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+FIRST_USE = """
+from concurrent.futures import ThreadPoolExecutor
+from sparkgpu.kernel.targets.workers import Workers
+
+def count(_):
+    pool, seen = Workers(2), []
+    for _ in range(50):
+        pool.run(seen.append, range(4))
+    pool.close()
+    return len(seen)
+
+print(sum(ThreadPoolExecutor(4).map(count, range(4))))
+"""
+
+
+def test_several_threads_may_be_the_first_to_use_a_pool():
+    assert subprocess.check_output([sys.executable, "-c", FIRST_USE], text=True) == "800\n"
 
 
 @vkernel

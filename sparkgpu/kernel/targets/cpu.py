@@ -18,6 +18,7 @@ from sparkgpu.kernel.targets.lanes import profile
 from sparkgpu.kernel.targets.launch import CPU_SEGMENT, Launch, checks_reads
 from sparkgpu.kernel.targets.llvm.body import Body
 from sparkgpu.kernel.targets.llvm.numbers import F32, I1, I16, I64, Numbers, Value
+from sparkgpu.kernel.targets.workers import make_job
 
 _INSTRUCTIONS = {"fma", "sqrt", "fabs", "floor", "ceil", "trunc", "rint", "copysign"}
 _INTRINSICS = {"fmin": "minnum", "fmax": "maxnum"} | {name: name for name in _INSTRUCTIONS}
@@ -217,7 +218,7 @@ class CpuDevice(HostDevice):
             self._compiled[identity] = self._compile(launch)
         compiled, slots = self._compiled[identity], launch.packed()
         ends, address = _ends(launch, self.workers.threads), slots.ctypes.data
-        function, job = compiled.ctypes, self.workers.job(compiled.address, address, ends)
+        function, job = compiled.ctypes, make_job(compiled.address, address, ends)
 
         def run(step: int = 0) -> None:
             slots[0] = step

@@ -38,9 +38,14 @@ _acquire = _lock_function("acquire", ctypes.CFUNCTYPE(ctypes.c_int, _WORD, ctype
 
 
 def _code() -> Any:
-    from sparkgpu.kernel.targets.llvm.threads import compiled
+    from sparkgpu.kernel.targets.llvm.threads import CODE
 
-    return compiled()
+    return CODE
+
+
+def make_job(function: int, argument: int, ends: Sequence[int]) -> np.ndarray:
+    """Describe calls of the machine code ``function(argument, start, stop, worker)``."""
+    return np.array([0, len(ends) - 1, function, argument, *ends], np.int64)
 
 
 class _Helper:
@@ -83,12 +88,11 @@ class Workers:
         self._helpers: list[_Helper] = []
         self._leading = threading.Lock()
 
-    def job(self, function: int, argument: int, ends: Sequence[int]) -> np.ndarray:
-        """Describe calls of the machine code ``function(argument, start, stop, worker)``."""
-        return np.array([0, len(ends) - 1, function, argument, *ends], np.int64)
-
     def perform(self, job: np.ndarray, check: Callable[[], None] = lambda: None) -> None:
-        """Do a job's pieces. If `check` raises, no new piece starts."""
+        """Do a job's pieces. If `check` raises, no new piece starts.
+
+        That is the only way to cancel: a signal's exception would leave helpers unaccounted for.
+        """
         take, address, woken = _code().take, job.ctypes.data, []
         job[_TAKEN], leads = 0, self._leading.acquire(blocking=False)
         try:
@@ -121,8 +125,9 @@ class Workers:
                 errors.append(error)
 
         function = _PIECE(piece)
-        address = ctypes.cast(function, ctypes.c_void_p).value or 0
-        self.perform(self.job(address, 0, range(len(items) + 1)))
+        # `ctypes.cast` would make a cycle, which keeps the task's arrays until a collection.
+        address = ctypes.c_void_p.from_buffer(function).value or 0  # type: ignore[arg-type]
+        self.perform(make_job(address, 0, range(len(items) + 1)))
         if errors:
             raise errors[0]
 
@@ -134,7 +139,7 @@ class Workers:
         rows = copy_table.describe([(_field(source), _field(target)) for source, target in pairs])
         rows[:, 0] = [_shared_axis(row[copy_table.HEAD :: 3], shares) for row in rows.tolist()]
         table = np.concatenate([[len(rows), shares], rows.ravel()])
-        job = self.job(_code().copy, table.ctypes.data, range(shares + 1))
+        job = make_job(_code().copy, table.ctypes.data, range(shares + 1))
 
         def copy(kept: object = (pairs, table)) -> None:
             self.perform(job)

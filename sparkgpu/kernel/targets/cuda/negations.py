@@ -1,9 +1,9 @@
 """Keeps NVIDIA's assembler from losing the sign in ``max(max(a, -b), c)``.
 
 Before CUDA 13.5, on Hopper and later, it fuses two signed minima or maxima into one instruction,
-and drops a negation among the operands. It sees through a comparison and a selection, and it finds
-negations of its own, as in ``0 - b``. So an operand that may be one has a zero added to it which
-the assembler cannot know: the block's index along ``z``, since no launch has that axis.
+and drops a negation among the operands. It finds negations of its own, as in ``0 - b``, and through
+local memory. So an operand that may be one has a zero added to it which the assembler cannot know:
+the block's index along ``z``, since no launch has that axis.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import re
 from collections import defaultdict
 
 _INSTRUCTION = re.compile(r"([a-z]+)((?:\.\w+)+)\s+(%\w+|\{[^}]*\}),([^;]*);")
-# This leaves out the atomic forms, as in `atom.global.min.s32`.
+# The atomic forms, as in `atom.global.min.s32`, and those with `.relu` keep their signs.
 _EXTREME = re.compile(r"(?<![.\w])(min|max)\.s(16|32)\s+(%\w+),\s*(\S+),\s*(\S+);")
 _REGISTER = re.compile(r"%\w+")
 _NEGATING = ("neg", "sub", "mul", "mad")
@@ -25,10 +25,11 @@ def _maybe_negations(ptx: str) -> set[str]:
     pending: list[str] = []
     users: dict[str, list[str]] = defaultdict(list)
     for name, types, written, read in _INSTRUCTION.findall(ptx):
-        if name in _OPAQUE or re.search(r"\.f\d", types):
+        reloaded = name == "ld" and ".local" in types
+        if (name in _OPAQUE and not reloaded) or re.search(r"\.f\d", types):
             continue
         targets = _REGISTER.findall(written)
-        if name in _NEGATING:
+        if name in _NEGATING or reloaded:
             pending += targets
         for source in _REGISTER.findall(read):
             users[source] += targets

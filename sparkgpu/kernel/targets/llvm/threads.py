@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -141,8 +140,7 @@ def _define_copy(module: ll.Module) -> None:
     ir.ret_void()
 
 
-@functools.cache
-def compiled() -> Code:
+def _compile() -> Code:
     """Compile the functions, which takes a few hundredths of a second."""
     module = ll.Module("threads")
     _define_serve(module, _define_take(module))
@@ -157,3 +155,7 @@ def compiled() -> Code:
     take = ctypes.CFUNCTYPE(word, word, word)(find("take"))
     serve = ctypes.CFUNCTYPE(None, word, word, word, word)(find("serve"))
     return Code(take, serve, find("copy"), engine)
+
+
+# Importing is what makes it happen once, even if several threads ask at the same time.
+CODE = _compile()
