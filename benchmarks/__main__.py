@@ -45,9 +45,10 @@ def main() -> int:
     gpu = not args.small and shutil.which("nvidia-smi") is not None
     results = json.loads(args.results.read_text()) if args.results.exists() else {}
     failed = []
-    cache = tempfile.TemporaryDirectory()  # so that compile times are real
-    os.environ["SPARKGPU_CACHE_DIR"] = cache.name
+    caches = tempfile.TemporaryDirectory()
     for name in [] if args.only_report else args.cases or CASES:
+        # Each case starts with an empty cache, so that its compile times are real.
+        os.environ["SPARKGPU_CACHE_DIR"] = tempfile.mkdtemp(dir=caches.name)
         bench, start = Bench(small=args.small, gpu=gpu), time.perf_counter()
         try:
             CASES[name](bench)
