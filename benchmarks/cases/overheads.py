@@ -65,6 +65,6 @@ def first_result(bench):
         found = vc.parallelize(image).vmap(blur, 6, 2.0).collect()
         seconds = time.perf_counter() - start
         bench.check(found, expected)
-        note = f"{vc.stats()['compilations']} compilations"
+        note = f"kernels compiled: {vc.stats()['compilations']}"
         work = f"First `blur` from a new Context, {state} disk cache"
         bench.report(work, seconds, "the limit", 6, target=1, note=note)

@@ -34,7 +34,7 @@ def tenfold(bench):
         check_corner(bench, u, u.iterate(heat, RATE, steps=2), lambda a: heat_in_numpy(a, 2), 2)
     for k, (what, unit) in enumerate([("a step of 1,000", "s"), ("peak device memory", "B")]):
         bench.report(
-            f"`heat`, 1379³, {what}", found[1][k], "10 times 640³", 10 * found[0][k], unit=unit
+            f"`heat`, 1379³, {what}", found[1][k], "10 × that of 640³", 10 * found[0][k], unit=unit
         )
 
 
@@ -101,10 +101,10 @@ def sidecars(bench):
     growth, base = np.polyfit(list(runs), [run["job"] for run in runs.values()], 1)
     growth = max(growth, 0)
     for name, value, unit in [
-        ("compute, 1024³ a step", compute, "s"),
-        ("an exchange without bytes, a step", latency, "s"),
-        ("halo bytes that a sidecar sends in a second", rate, "B"),
-        ("a job, for each sidecar", growth, "s"),
+        ("`compute`, a step at 1024³", compute, "s"),
+        ("`latency`, an exchange without bytes", latency, "s"),
+        ("`rate`, what a sidecar sends in a second", rate, "B"),
+        ("`growth`, what each sidecar adds to a job", growth, "s"),
     ]:
         bench.report(f"Model input: {name}", value, unit=unit)
 

@@ -105,13 +105,13 @@ def heat_volume(bench):
     note = f"{peaks[1] / nbytes:.3f}× after 201 steps, {peaks[0] / nbytes:.3f}× after 20"
     memory = {"target": 1 / 2.2, "unit": "B", "note": note}
     bench.report(
-        "Device memory for `heat`, beside its input", peaks[1], "the array", nbytes, **memory
+        "Device memory for `heat`, on top of its input", peaks[1], "the array", nbytes, **memory
     )
     bench.report("`heat`, 1024³, 512 blocks", many, "8 blocks", ours, target=1 / 1.5)
     if bench.gpu:
         copy = bench.copy_time(nbytes)
         bench.report(work, ours, "a device copy", copy, target=1, note="two steps a pass")
-        bench.report(f"{work}, fusion off", unfused, "a device copy", copy, target=0.7)
+        bench.report(f"{work}, one step a pass", unfused, "a device copy", copy, target=0.7)
     bench.report(work, ours, "Dask + CuPy", dask_heat(bench, side, bench.gpu), target=12)
 
 
