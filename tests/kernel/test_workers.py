@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import weakref
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -73,21 +74,25 @@ def test_every_thread_works_and_a_task_may_use_the_pool(pool):
 
 
 @pytest.mark.parametrize("failing", [0, 1, 2])
-def test_a_failure_waits_for_the_items_in_hand_and_abandons_the_rest(pool, failing):
-    together, ended = threading.Barrier(3, timeout=60), []
+def test_a_failure_waits_for_the_items_in_hand_and_starts_no_more(pool, monkeypatch, failing):
+    together, started, ended = threading.Barrier(3, timeout=60), [], []
+    monkeypatch.setattr(pool, "perform", Mock(wraps=pool.perform))
 
     def task(item):
-        if item < 3:
-            together.wait()
+        started.append(item)
+        if item >= 3:
+            return
+        together.wait()
         if item == failing:
             raise KeyError(item)
-        time.sleep(0.05)
+        (job,) = pool.perform.call_args.args
+        while job[workers._TAKEN] < job[workers._COUNT]:  # until the failed thread skips the rest
+            time.sleep(0.001)
         ended.append(item)
 
     with pytest.raises(KeyError):
-        pool.run(task, range(5000))
-    assert {*ended, failing} >= {0, 1, 2}
-    assert len(ended) < 4000
+        pool.run(task, range(100))
+    assert sorted(started) == sorted([*ended, failing]) == [0, 1, 2]
 
 
 def test_jobs_in_quick_succession_do_each_piece_once(pool):
